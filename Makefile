@@ -13,12 +13,15 @@ DEMO_INSTALLED := $(VENV)/.demo-installed
 # Where $(PYTHON) has a torch that sees a GPU, its folder. That torch is known to suit the driver, so it is used.
 CUDA_TORCH = $(shell $(PYTHON) -c 'import torch; torch.cuda.is_available() and print(torch.__path__[0])' 2>/dev/null)
 
-.PHONY: install demo test lint test-local test-kubelets bench crds docs
+.PHONY: install demo demo-check test lint test-local test-kubelets bench crds docs
 
 install: $(INSTALLED)
 
 demo: $(DEMO_INSTALLED)
 	@$(BIN)/python -m tests.demo
+
+demo-check: $(DEMO_INSTALLED)
+	@$(BIN)/python -m tests.demo check
 
 # The kubelet tests build images and then mostly wait, so the rest runs beside them.
 test: $(INSTALLED)

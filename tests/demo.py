@@ -1,6 +1,8 @@
 """`make demo`: a job dies of one bad node, that node is taken away, and the retry finishes on the others.
 
-It needs no root or containers. Where torch sees a GPU, the four nodes share it and are tested with real NCCL.
+`make demo-check` has no job: an admin's check finds the same node.
+
+Neither needs root or containers. Where torch sees a GPU, the four nodes share it and are tested with real NCCL.
 """
 
 import json
@@ -40,8 +42,8 @@ class DemoHost:
         real = f"NCCL on one {self.gpu}" if self.gpu else "their collectives"
         gpus = "one GPU for four" if self.gpu else "gloo on CPUs for NCCL on GPUs"
         return f"""\
-Real:       etcd, the API server, the scheduler and the Job controller, on loopback; a training job on gloo;
-            the operator; the agents and {real}.
+Real:       etcd, the API server, the scheduler and the Job controller, on loopback; the operator;
+            the agents and {real}; any training job, on gloo.
 Stand-ins:  local processes for kubelets and containers, loopback for the network, {gpus}.
 The fault:  a drill hangs {FAULTY} in its first large message, as a bad link would. The operator is not told.
 """
@@ -122,8 +124,25 @@ class Story:
         done = self.cluster.kubectl(*arguments, cwd=REPO, check=False, env={"PATH": path})
         print((done.stdout.partition(until)[0] + done.stderr).rstrip())
 
+    def show_verdict(self):
+        """Returns what is wrong with it, if anything is."""
+        self.show("get", "gpunodehealths")
+        self.show("gpuhealth", "status", FAULTY, until="Measured on")
+        tainted = self.tainted(TAINT)
+        return None if tainted == [FAULTY] else f"{FAULTY} alone should be tainted, not {tainted}"
 
-def tell(story, machine, kubelets):
+
+def tell_check(story, machine, kubelets):
+    """Returns what went wrong, if anything did."""
+    kubelets.nodes[FAULTY].env["GPUHEALTH_DRILL"] = "hang"
+    story.show("apply", "-f", "examples/check.yaml" if machine.gpu else "examples/gloo.yaml")
+    story.show("wait", "gpuhealthchecks", "--all", "--for=condition=Complete", "--timeout=5m")
+    story.show("get", "gpuhealthchecks")
+    story.show("get", "nodes", "-o", "custom-columns=NAME:.metadata.name,TAINTS:.spec.taints[*].key")
+    return story.show_verdict()
+
+
+def tell_failed_job(story, machine, kubelets):
     """Returns what went wrong, if anything did."""
     story.first_test(machine.check())
     runs = story.runs()
@@ -138,14 +157,18 @@ def tell(story, machine, kubelets):
     with training.master_lookup(story.api, "127.0.0.1", "train") as lookup:
         env = {"MASTER_LOOKUP": lookup, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
         story.follow(training.job("train", BAD_LINK + training.TRAIN, CONTAINER, 3, 1, FAULTY, env=env))
-    story.show("get", "gpunodehealths")
-    story.show("gpuhealth", "status", FAULTY, until="Measured on")
-    if (tainted := story.tainted(TAINT)) != [FAULTY]:
-        return f"{FAULTY} alone should be tainted, not {tainted}"
-    return None if ending(story.api, "train") == "Complete" else "the retry should have finished"
+    retried = ending(story.api, "train") == "Complete"
+    return story.show_verdict() or (None if retried else "the retry should have finished")
 
 
-def main():
+STORIES = {
+    "failed-job": (tell_failed_job, "at the cost of one attempt of one job"),
+    "check": (tell_check, "before any job ran on it"),
+}
+
+
+def main(story="failed-job"):
+    tell, outcome = STORIES[story]
     machine = DemoHost(run(sys.executable, "-c", FIRST_GPU, check=False).stdout.strip())
     print(machine.describe())
     tool("kubectl")
@@ -162,13 +185,13 @@ def main():
             if wrong := tell(Story(cluster, operator), machine, kubelets):
                 sys.exit(f"{operator.output()}\nThe demo went wrong: {wrong}.")
     took = time.monotonic() - started
-    print(f"\n{FAULTY} was found, at the cost of one attempt of one job. All is cleaned up. That took {took:.0f} s.")
+    print(f"\n{FAULTY} was found, {outcome}. All is cleaned up. That took {took:.0f} s.")
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     try:
-        main()
+        main(*sys.argv[1:])
     except Unavailable as reason:
         sys.exit(f"The demo cannot run here: {reason}")
     except KeyboardInterrupt:

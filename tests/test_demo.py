@@ -7,14 +7,17 @@ import pytest
 
 from tests.cluster import REPO, run, tool
 
+pytestmark = pytest.mark.control_plane
 
-@pytest.mark.control_plane
-@pytest.mark.timeout(600)
-def test_the_demo_goes_from_a_failed_job_to_its_node_and_cleans_up(tmp_path):
+
+def demo(folder, *story):
     tool("kubectl")
-    shown = run(
-        sys.executable, "-m", "tests.demo", cwd=REPO, env={"TMPDIR": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
-    ).stdout
+    env = {"TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+    return run(sys.executable, "-m", "tests.demo", *story, cwd=REPO, env=env).stdout
+
+
+def test_the_demo_goes_from_a_failed_job_to_its_node_and_cleans_up(tmp_path):
+    shown = demo(tmp_path)
     words = " ".join(shown.split())
 
     assert "Stand-ins" in shown
@@ -24,3 +27,11 @@ def test_the_demo_goes_from_a_failed_job_to_its_node_and_cleans_up(tmp_path):
     assert "Its retry ran on node1, node2, node4." in words
     assert re.findall(r"^(node\d) +Unhealthy", shown, re.MULTILINE) == ["node3"]
     assert not list(tmp_path.glob("gpuhealth-*"))
+
+
+def test_an_example_check_taints_the_faulty_node_alone(tmp_path):
+    shown = demo(tmp_path, "check")
+
+    assert "condition met" in shown
+    assert re.findall(r"^(node\d) +gpuhealth.dev/unhealthy", shown, re.MULTILINE) == ["node3"]
+    assert re.findall(r"^(node\d) +Healthy", shown, re.MULTILINE) == ["node1", "node2", "node4"]
