@@ -30,7 +30,7 @@ from gpuhealth.rpc.protocol import CollectiveRequest
 from gpuhealth_agent.hardware.sysfs import has_nvidia_hardware
 from gpuhealth_agent.runtime.launcher import Launcher
 from gpuhealth_agent.service.local import local_agents
-from tests.bench.gpu import SAME_SETTINGS, ResultsTable
+from tests.bench.gpu import SAME_SETTINGS, ResultsTable, median_and_range
 
 NODES = ["node1", "node2"]
 PARTS = ("power", "allReduce", "allGather", "allToAll", "together")
@@ -98,36 +98,45 @@ def nccl_tests(binary, column, sizes, calls):
     return {int(row[0]): float(row[column]) / 1e6 for row in rows if len(row) > 12 and row[0].isdigit()}
 
 
-async def sweep(table, launcher, operations, options):
-    """All operations in one communicator, as the probe runs them."""
+async def our_sweep(fleet, operations, backend):
+    """The seconds of a call, by operation and size. All operations run in one communicator, as in the probe."""
     gpus = {node: [0] for node in NODES}
-    request = CollectiveRequest(backend=options.backend, deadline_s=40, gpus=gpus, operations=operations, sweep=True)
-    async with fleet_of(launcher, NODES, options.backend) as fleet:
-        reports = await fleet.collective(request)
-    if not all(report.ok for report in reports.values()):
-        table.row("sweep", "failed", "", "", target="a pass", met=False)
-        log(reports)
+    request = CollectiveRequest(backend=backend, deadline_s=40, gpus=gpus, operations=operations, sweep=True)
+    reports = await fleet.collective(request)
+    assert all(report.ok for report in reports.values()), reports
     ours = defaultdict(dict)
-    for rows in zip(*(report.ranks[0].sweep for report in reports.values()), strict=False):
+    for rows in zip(*(report.ranks[0].sweep for report in reports.values()), strict=True):
         ours[rows[0].operation][rows[0].size_bytes] = statistics.mean(row.seconds for row in rows)
     log(json.dumps(ours))
-    for operation, seconds in ours.items():
-        with part(table, operation):
-            compare(table, operation, seconds, options)
+    return ours
 
 
-def compare(table, operation, ours, options):
-    sizes = [size for size in ours if size >= min(LARGE, max(ours))]
-    name, column = PROGRAMS[operation]
-    theirs = nccl_tests(options.folder.resolve() / name, column, sizes, options.calls) if options.folder else None
-    for size in sizes:
-        what, speed = f"{operation}, {size >> 20} MiB", bus_bandwidth(operation, size, ours[size], len(NODES)) / 1e9
-        if theirs is None:
-            table.row(what, f"{speed:.3f} GB/s", "not run", "")
-        else:
-            ratio = theirs[size] / ours[size]
-            cells = f"{speed:.3f} GB/s", f"{speed / ratio:.3f} GB/s", f"{ratio:.3f}"
-            table.row(what, *cells, target="0.95 to 1.05", met=0.95 <= ratio <= 1.05)
+async def sweep(table, launcher, operations, options):
+    """The tools take turns. Over sockets, either differs from itself by a tenth now and then."""
+    ours, theirs = defaultdict(list), defaultdict(list)
+    async with fleet_of(launcher, NODES, options.backend) as fleet:
+        for _ in range(options.turns):
+            for operation, seconds in (await our_sweep(fleet, operations, options.backend)).items():
+                sizes = [size for size in seconds if size >= min(LARGE, max(seconds))]
+                name, column = PROGRAMS[operation]
+                its = options.folder and nccl_tests(options.folder.resolve() / name, column, sizes, options.calls)
+                for size in sizes:
+                    for speeds, taken in ((ours, seconds), (theirs, its)):
+                        if taken:
+                            speeds[operation, size] += [bus_bandwidth(operation, size, taken[size], len(NODES)) / 1e9]
+    for operation, size in sorted(ours):
+        compare(table, f"{operation}, {size >> 20} MiB", ours[operation, size], theirs[operation, size])
+
+
+def compare(table, what, ours, theirs):
+    cells = f"{what}, {len(ours)} turn(s)", median_and_range(ours, "GB/s")
+    if theirs:
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        table.row(
+            *cells, median_and_range(theirs, "GB/s"), f"{ratio:.3f}", target="within 5%", met=abs(ratio - 1) <= 0.05
+        )
+    else:
+        table.row(*cells, "not run", "")
 
 
 def log(*texts):
@@ -167,6 +176,7 @@ def main():
     parser.add_argument("folder", nargs="?", type=Path, default=os.environ.get("NCCL_TESTS"))
     parser.add_argument("--seconds", type=float, default=60, help="of the burn-in; with two nodes, a third of it")
     parser.add_argument("--calls", type=int, default=20, help="that nccl-tests times at each size")
+    parser.add_argument("--turns", type=int, default=5, help="of the sweep and of nccl-tests")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--backend", type=Backend, default=Backend.NCCL)
     options = parser.parse_args()
