@@ -1,10 +1,10 @@
 """What `gpuhealth watch` costs a node, children included, and what a job loses beside it.
 
-    python -m tests.bench.watcher [cost] [storm] [xid] [partly] [loss] [release] [--seconds S] [--pairs N]
+    python -m tests.bench.watcher [cost] [storm] [xid] [loss] [release] [--seconds S] [--pairs N]
 
 With a GPU it uses the real NVML, beside two ranks that hold the first GPU. Without one it runs `cost` and `storm`, on
-a fake NVML and sysfs for eight busy H100s, which cost less than the real ones. `xid` needs cupy. `partly` listens
-to the first GPU as the watcher does on a partly used node, and must hear the same Xid. `release` ends the job.
+a fake NVML and sysfs for eight busy H100s, which cost less than the real ones. `xid` needs cupy.
+`release` ends the job.
 """
 
 import argparse
@@ -18,20 +18,14 @@ import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-import pynvml
-
-from gpuhealth_agent.hardware.nvml.device import Device
-from gpuhealth_agent.hardware.nvml.events import XidEvents
-from gpuhealth_agent.hardware.nvml.health import read_gpu
-from gpuhealth_agent.hardware.sysfs import has_nvidia_hardware, open_gpu_files
-from gpuhealth_agent.watch.nvml_reader import open_only
+from gpuhealth_agent.hardware.sysfs import has_nvidia_hardware
 from tests.bench.watched_job import Job, loss_with_interval
 from tests.probes import fake_nvml
 from tests.watch.running import FELL_OFF, PAGE_FAULT, Host, bus, process_status
 
 MOST_MIB, MOST_PERCENT = 100, 0.5
 STORM_LINES = 1_000_000
-ON_A_GPU = ["cost", "xid", "partly", "loss", "release"]
+ON_A_GPU = ["cost", "xid", "loss", "release"]
 LONGEST_PERIOD_S = 75
 ILLEGAL_ACCESS = """
 import cupy
@@ -109,21 +103,9 @@ def judge_xid(watcher, program):
     print(f"The program said: {said}\n{watcher.notes()}", file=sys.stderr)
 
 
-def listen_to_one_gpu():
-    """The steps of the watcher's child on a partly used node, which a machine with one GPU never is."""
-    pynvml.nvmlInit()
-    device, steps = Device(0), {}
-    events, gpu = XidEvents([device]), read_gpu(device)
-    events.close()
-    events = open_only([gpu], lambda step: steps.setdefault(step.split()[0], sorted(open_gpu_files())))
-    print(f"GPU {gpu.pci} {gpu.uuid}. Open before each call: {steps}", file=sys.stderr)
-    return events, next((held for step, held in steps.items() if "GetHandle" in step), None)
-
-
-def judge_one_gpu(events, held_before):
-    heard = [event for _ in range(8) if events and events.devices and (event := events.wait(1))]
-    figure = f"open before it asked for one: {held_before}; heard (GPU, Xid) {heard}"
-    row("listening to chosen GPUs only", figure, "none open; heard", heard and held_before == [])
+def open_gpu_files(pid):
+    files = {str(link.resolve()) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    return {file for file in files if re.fullmatch(r"/dev/nvidia\d+", file)}
 
 
 def let_go(watcher, job):
@@ -187,15 +169,11 @@ def main():
         job = stack.enter_context(closing(Job(folder, has_gpu))) if has_gpu or "loss" in given.parts else None
         watcher = host.start("--no-kernel-log", "--state-dir", folder / "state")
         command = [sys.executable, "-c", ILLEGAL_ACCESS]
-        one_gpu = listen_to_one_gpu() if "partly" in given.parts else None
-        needs_xid = one_gpu or "xid" in given.parts
-        program = subprocess.Popen(command, stderr=subprocess.PIPE, text=True) if needs_xid else None
+        program = subprocess.Popen(command, stderr=subprocess.PIPE, text=True) if "xid" in given.parts else None
         if "cost" in given.parts:
             cost(watcher, given.seconds)
         if program:
             judge_xid(watcher, program)
-        if one_gpu:
-            judge_one_gpu(*one_gpu)
         watcher.stop()
         if "storm" in given.parts:
             storm(host)

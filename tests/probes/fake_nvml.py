@@ -9,8 +9,6 @@ from pathlib import Path
 import pynvml
 
 OK, NOT_SUPPORTED, NO_PERMISSION, TOO_SMALL, TIMEOUT, LOST, UNKNOWN = 0, 3, 4, 7, 10, 15, 999
-INVALID_ARGUMENT, NOT_FOUND = 2, 6
-NO_ATTACH = 2
 GIB = 1 << 30
 RECOVERY_ACTION, NVLINK_REPLAY, NVLINK_RECOVERY, NVLINK_CRC = 230, 161, 162, 163
 
@@ -73,8 +71,6 @@ class FakeNvml:
     init_status: int = OK
     xid_file: Path | None = None  # each line "GPU XID" that is added to it is an event
     _events_told: int = 0
-    _numbers_gpus: bool = True
-    attached: set = field(default_factory=set)  # the indexes of the GPUs that this process holds open
 
     def install(self, patch=setattr):
         patch(pynvml, "nvmlLib", self)
@@ -87,13 +83,10 @@ class FakeNvml:
         name = function.removeprefix("nvmlDevice").removeprefix("Get").partition("_v")[0]
         return lambda handle, *arguments: self._answer(name, self.gpus[index_of(handle)], arguments)
 
-    def nvmlInitWithFlags(self, flags):
-        self._numbers_gpus = not flags & NO_ATTACH
-        self.attached |= set(range(len(self.gpus) * self._numbers_gpus))
+    def nvmlInitWithFlags(self, _flags):
         return self.init_status
 
     def nvmlShutdown(self):
-        self.attached.clear()
         return OK
 
     def nvmlSystemGetDriverVersion(self, text, _size):
@@ -105,22 +98,8 @@ class FakeNvml:
         return OK
 
     def nvmlDeviceGetHandleByIndex_v2(self, index, handle):
-        return self._open(index.value, handle) if self._numbers_gpus else INVALID_ARGUMENT  # as driver 580 does
-
-    def nvmlDeviceGetHandleByPciBusId_v2(self, bus_id, handle):
-        known = [gpu["PciInfo"]["busId"].lower()[-12:] for gpu in self.gpus]
-        wanted = bus_id.value.lower()[-12:]
-        return self._open(known.index(wanted), handle) if wanted in known else NOT_FOUND
-
-    def nvmlDeviceGetHandleByUUID(self, wanted, handle):
-        index = [gpu["UUID"] for gpu in self.gpus].index(wanted.value.decode())
-        self.attached |= set(range(index))  # nvml.h: it may start other GPUs as it searches
-        return self._open(index, handle)
-
-    def _open(self, index, handle):
-        self.attached.add(index)
-        _point(handle._obj, index)
-        return self.gpus[index].get("Handle", Fails(OK)).code
+        _point(handle._obj, index.value)
+        return self.gpus[index.value].get("Handle", Fails(OK)).code
 
     def nvmlEventSetCreate(self, _events):
         return OK
@@ -206,9 +185,6 @@ class FollowingNvml(FakeNvml):
         return super().nvmlInitWithFlags(flags)
 
     def nvmlEventSetWait_v2(self, events, event, milliseconds):
-        if milliseconds.value > 1:
-            (self._folder / "attached").write_text(json.dumps(sorted(self.attached)))
-            (self._folder / "attached").replace(self._folder / "listening")
         time.sleep(milliseconds.value / 1000)
         self._load()
         return super().nvmlEventSetWait_v2(events, event, milliseconds)

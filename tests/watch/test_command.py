@@ -59,11 +59,17 @@ def test_without_the_log_it_listens_to_a_job_and_lets_go_when_the_job_ends(host)
     until(lambda: not watcher.children())
 
 
-def test_on_a_partly_used_node_a_fatal_xid_is_heard_and_frees_the_gpu_for_a_reset(host):
+def test_on_a_partly_used_node_it_keeps_no_gpu_open_and_says_that_xids_are_unseen(host):
     host.answer(busy=[4, 5])
     watcher = host.start("--no-kernel-log", "--interval", "600")
-    until((host.folder / "listening").exists)
-    assert json.loads((host.folder / "listening").read_text()) == [4, 5], "the idle ones can still be reset"
+    report = watcher.report(lambda report: WatchSource.XIDS not in report.seen)
+    assert "not listening to GPU 4, 5" in {each.source: each.reason for each in report.unseen}[WatchSource.XIDS]
+    until(lambda: not watcher.children())
+
+
+def test_a_fatal_xid_is_heard_through_nvml_and_frees_the_gpus_for_a_reset(host):
+    host.answer(busy=list(range(8)))
+    watcher = host.start("--no-kernel-log", "--interval", "600")
     host.raise_xid(4, 119)
     [standing] = watcher.shows("GpuNeedsReset").findings
     assert (standing.finding.convicts, standing.finding.part.gpu) == (True, 4)

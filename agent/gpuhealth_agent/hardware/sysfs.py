@@ -77,12 +77,6 @@ def gpu_device_files() -> int:
     return sum(map(may_open, ROOT.glob("dev/nvidia[0-9]*")))
 
 
-def open_gpu_files(process: int | str = "self") -> set[str]:
-    """The GPUs' device files that a process has open. Each keeps its GPU from being reset."""
-    files = {str(link.resolve()) for link in ROOT.glob(f"proc/{process}/fd/*")}
-    return {file for file in files if re.search(r"/dev/nvidia\d+$", file)}
-
-
 def has_imex_channel() -> bool:
     return any(map(may_open, ROOT.glob("dev/nvidia-caps-imex-channels/channel*")))
 

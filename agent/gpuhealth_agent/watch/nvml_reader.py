@@ -1,19 +1,15 @@
-"""The child that reads every GPU from NVML once, and then listens for Xids on the GPUs that a job is using.
+"""The child that reads every GPU from NVML once, and then listens for Xids while jobs are using all of them.
 
-An open GPU cannot be reset, split or given a new driver. Neither can one that a job is using, so listening to just
-those blocks nothing new. The child leaves within a second of the job, and anyway when the next child is due.
+An open GPU cannot be reset, split or given a new driver. Neither can one that a job is using, so listening then blocks
+nothing new. NVML cannot be told to open only some: with NVML_INIT_FLAG_NO_ATTACH it finds no GPU, by any name.
+The child leaves within a second of a job, and anyway when the next child is due.
 """
 
 import time
-from collections.abc import Callable, Sequence
 
-import pynvml
-
-from gpuhealth.model.hardware import Gpu
 from gpuhealth.rules.hardware.gpu import awaits_reset
 from gpuhealth.rules.xid import classify_xid
 from gpuhealth_agent.hardware import sysfs
-from gpuhealth_agent.hardware.nvml.device import Device
 from gpuhealth_agent.hardware.nvml.events import XidEvents
 from gpuhealth_agent.hardware.nvml.health import is_in_use, read_gpu
 from gpuhealth_agent.hardware.nvml.survey import is_guest, open_devices
@@ -21,7 +17,6 @@ from gpuhealth_agent.watch.child import ChildLine
 from gpuhealth_agent.watch.readings import ChildMessage
 
 LOOK_S = 1.0  # between looks at whether the job is still there
-NO_ATTACH = 2  # NVML then opens a GPU only when it is asked for
 MOST_QUEUED = 256
 
 
@@ -36,15 +31,13 @@ def read_nvml(line: ChildLine, *, wants_xids: bool, may_stay: bool) -> None:
     if events is None:
         return
     told: set[tuple[int, int]] = set()
-    busy = [gpu for gpu in gpus if gpu.busy]
+    busy = [gpu.index for gpu in gpus if gpu.busy]
     # A broken GPU may look busy for good, and somebody is about to reset it.
-    stays = _tell_queued(line, events, told, 0) and may_stay and not any(map(awaits_reset, gpus))
-    if stays and 0 < len(busy) < len(gpus):
-        events.close()
-        events = open_only(busy, line.doing)
-    heard = {device.index for device in events.devices} if stays and events else set()
-    line.send(ChildMessage(deaf_to=[gpu.index for gpu in busy if gpu.index not in heard]))
-    if stays and busy and events and events.devices:
+    is_well = _tell_queued(line, events, told, 0) and not any(map(awaits_reset, gpus))
+    stays = is_well and may_stay and len(busy) == len(gpus)
+    heard = {device.index for device in events.devices if stays}
+    line.send(ChildMessage(deaf_to=[index for index in busy if index not in heard]))
+    if heard:
         _listen(line, events, told, is_coherent=any(gpu.coherent_memory for gpu in gpus))
 
 
@@ -71,23 +64,3 @@ def _tell_queued(line: ChildLine, events: XidEvents, told: set[tuple[int, int]],
             line.send(ChildMessage(xid=event))
             is_well &= not classify_xid(event[1]).hardware
     return is_well
-
-
-def open_only(gpus: Sequence[Gpu], doing: Callable[[str], None]) -> XidEvents | None:
-    """Starts NVML anew, to listen to these GPUs alone. None where it opens others as well."""
-    doing("nvmlInitWithFlags")
-    try:
-        pynvml.nvmlShutdown()
-        pynvml.nvmlInitWithFlags(NO_ATTACH)
-    except pynvml.NVMLError:
-        return None
-    events = XidEvents([device for gpu in gpus if (device := _attach(gpu, doing))])
-    return events if len(sysfs.open_gpu_files()) <= len(gpus) else None
-
-
-def _attach(gpu: Gpu, doing: Callable[[str], None]) -> Device | None:
-    """An unattached GPU has no index. A sandbox may hide the bus, but a search by UUID may open other GPUs."""
-    for kind, name in (("PciBusId", gpu.pci), ("UUID", gpu.uuid)):
-        if name and (device := Device(gpu.index, doing, (kind, name))).get("UUID") == gpu.uuid:
-            return device
-    return None

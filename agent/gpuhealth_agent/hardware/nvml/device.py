@@ -18,17 +18,11 @@ WIDE_VALUE_TYPES = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE
 
 
 class Device:
-    def __init__(
-        self, index: int, doing: Callable[[str], None] = lambda _: None, by: tuple[str, str] | None = None
-    ) -> None:
-        """`doing` is given each call's name before it is made, so that a hang can be reported by name.
-
-        `by` finds the GPU by something other than its index, such as `("UUID", "GPU-0a1b...")`.
-        """
+    def __init__(self, index: int, doing: Callable[[str], None] = lambda _: None) -> None:
+        """`doing` is given each call's name before it is made, so that a hang can be reported by name."""
         self.index, self._doing = index, doing
         self.errors: dict[int, str] = {}  # every kind of error so far, by NVML's number
-        kind, name = by or ("Index", index)
-        self.handle = self._call(f"nvmlDeviceGetHandleBy{kind}", name)
+        self.handle = self._call("nvmlDeviceGetHandleByIndex", index)
 
     def get(self, name: str, *arguments: object) -> Any:
         return self.call(f"Get{name}", *arguments)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 
 import pynvml
 
@@ -20,12 +19,6 @@ class XidEvents:
             device.call("RegisterEvents", pynvml.nvmlEventTypeXidCriticalError, self._events)
             if not device.errors:
                 self.devices.append(device)
-
-    def close(self) -> None:
-        if self.devices:
-            with suppress(pynvml.NVMLError):
-                pynvml.nvmlEventSetFree(self._events)
-        self.devices = []
 
     def wait(self, milliseconds: int) -> tuple[int, int] | None:
         """The next event's GPU, or -1, and its Xid."""
