@@ -65,7 +65,7 @@ def cost(watcher, seconds):
     children = []
     while (elapsed := time.monotonic() - began) < seconds + LONGEST_PERIOD_S:
         earlier, children = children, watcher.children()
-        peak = max(peak, memory(parent, children))
+        peak = tuple(map(max, peak, memory(parent, children)))
         new = [pid for pid in children if pid in earlier and pid not in listeners]
         listeners += new
         if new and elapsed > seconds:
