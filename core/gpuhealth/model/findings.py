@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
+from pydantic.dataclasses import dataclass
 
 from gpuhealth.model.codes import Code, Scope, Severity
 from gpuhealth.model.probes import Metric, Probe
@@ -23,7 +24,9 @@ class Backend(StrEnum):
     GLOO = "gloo"
 
 
-class Measurement(Model):
+@dataclass(slots=True, kw_only=True, config=Model.model_config)
+class Measurement:
+    # Not a Model, which takes six times the memory: a run holds over a hundred of these for each node.
     metric: Metric
     value: float  # in metric.unit
     expected: float | None = None  # the peers' median, the spec's threshold, or the floor for known hardware

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from gpuhealth.model.findings import Finding, Measurement
@@ -85,7 +85,7 @@ def slow_measurement(finding: Finding, measurements: Iterable[Measurement], limi
         return None
     alike = (each for each in measurements if each.metric is metric)
     nearest = min(alike, key=lambda each: abs(each.value - measured), default=None)
-    return nearest and nearest.model_copy(update={"expected": finding.expected})
+    return nearest and replace(nearest, expected=finding.expected)
 
 
 def is_still_slow(earlier: Measurement, measurements: Iterable[Measurement], limits: Thresholds) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
 from gpuhealth.campaign.node_state import NodeState, NodeStates, StageResult
@@ -40,9 +41,7 @@ def check_floors(states: NodeStates, earlier: Sequence[Finding], plan: Plan) -> 
                 if values and median(values) < least:
                     under[probe, least][node] = median(values)
                 if any(m.metric is metric and not m.expected for m in own):
-                    filled = (
-                        m.model_copy(update={"expected": m.expected or least}) if m.metric is metric else m for m in own
-                    )
+                    filled = (replace(m, expected=m.expected or least) if m.metric is metric else m for m in own)
                     after[node] = after[node].with_measurements(probe, filled)
         findings += [_finding(metric.slow, metric, probe, least, nodes) for (probe, least), nodes in under.items()]
     return StageResult(after, findings)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from statistics import median_high
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class SpeedComparison:
         self.measurements: dict[str, dict[Probe, list[Measurement]]] = {}
         peers = defaultdict(list)
         for state in states:
-            own = {probe: [each.model_copy() for each in group] for probe, group in state.measurements.items()}
+            own = {probe: [copy(each) for each in group] for probe, group in state.measurements.items()}
             self.measurements[state.name] = own
             for key, probe, measurement in _keyed(state, own):
                 peers[key].append(NodeReading(state.name, probe, measurement))
