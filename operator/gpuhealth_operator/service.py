@@ -9,6 +9,7 @@ import signal
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from aiohttp import web
 
@@ -19,7 +20,7 @@ from gpuhealth_operator.controller import Controller
 from gpuhealth_operator.kube import watch
 from gpuhealth_operator.kube.client import CHECKS, NODE_HEALTHS, NODE_HISTORIES, ApiError, Kube
 from gpuhealth_operator.kube.lease import Lease, LeaseLost
-from gpuhealth_operator.kube.store import Store
+from gpuhealth_operator.kube.store import Store, Table
 from gpuhealth_operator.metrics.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,9 @@ class OperatorService:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._lease.keep())
             group.create_task(watch.watch(self._api, store, self._config.namespace))
-            group.create_task(watch.watch_agent_pods(self._api, store))
+            table: Table[Any]
+            for table in (store.records, store.nodes, store.pods):
+                group.create_task(watch.follow(self._api, store, table))
             await watch.until_filled(self._api, store)
             group.create_task(watch.forget_missed_deletions(self._api, store))
             self._controller = Controller(self._api.for_leader(self._lease.is_held), store, self._config, led_until)

@@ -164,7 +164,7 @@ class Kube:
         return end, size
 
     async def pages(self, kind: ResourceKind, accept: str = "application/json", **query: str) -> AsyncIterator[Json]:
-        query = query | {"limit": str(PAGE)}
+        query = {"limit": str(PAGE)} | query
         while True:
             page = await self._request("GET", kind.path(), query=query, accept=accept)
             yield page

@@ -1,7 +1,7 @@
 """Lists and watches one kind of other people's objects, and keeps only a summary of those that matter.
 
 kopf holds each whole object while it hands it over, and stops on an API that is absent or forbidden. That suits our
-own resources, but neither every pod of a cluster nor APIs that only some clusters have.
+checks, but neither every pod of a cluster nor APIs that only some clusters have.
 """
 
 import asyncio

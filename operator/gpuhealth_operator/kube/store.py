@@ -194,7 +194,7 @@ class Table(Generic[Item]):
             self._changed.set()
 
     async def compare_with(self, api: kube.Kube) -> dict[str, str]:
-        """Forgets what has gone: kopf lists again after a gap in a watch, and says nothing of what it then misses.
+        """Forgets what has gone: the list that follows a gap in a watch says nothing of what it lacks.
 
         Returns the name and uid of all that exists.
         """

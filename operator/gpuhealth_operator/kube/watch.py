@@ -1,4 +1,4 @@
-"""Runs kopf's watches, whose handlers fill the store. They write nothing, so there are no finalizers.
+"""Runs the watches that fill the store. They write nothing, so there are no finalizers.
 
 kopf takes over the signals of the main thread, and on leaving cancels every task of its loop, so it gets a thread
 and a loop of its own.
@@ -14,12 +14,14 @@ from typing import Any
 import kopf
 
 from gpuhealth_operator.api import names
+from gpuhealth_operator.api.fields import Json
 from gpuhealth_operator.kube.client import ApiError, Kube
 from gpuhealth_operator.kube.store import Store, Table
 
 log = logging.getLogger(__name__)
 
 COMPARE_EVERY_S = 120
+PAGE = 50  # of whole objects: a record or a Node can take 100 KiB once it is parsed
 
 
 async def watch(api: Kube, store: Store, namespace: str) -> None:
@@ -32,7 +34,7 @@ async def watch(api: Kube, store: Store, namespace: str) -> None:
         return _credentials(api, header)
 
     table: Table[Any]
-    for table in (store.checks, store.records, store.histories, store.nodes):
+    for table in (store.checks, store.histories):
         resource = (table.kind.api_version, table.kind.plural)
         kopf.on.event(*resource, id=table.kind.plural, registry=registry)(_handler(table, store, loop))
     identity: Any = names.LEASE  # kopf would look up our user's name, and in the image there is none
@@ -53,22 +55,21 @@ async def watch(api: Kube, store: Store, namespace: str) -> None:
     raise ApiError(0, "the watches have ended")
 
 
-async def watch_agent_pods(api: Kube, store: Store) -> None:
-    """Until cancelled. Each pod causes six events in its short life, and kopf takes over a millisecond for one."""
-    pods = store.pods
+async def follow(api: Kube, store: Store, table: Table[Any]) -> None:
+    """Until cancelled. For the kinds that a run changes for every node: kopf takes over a millisecond for an event."""
     while True:
         try:
-            async for page in api.pages(pods.kind, labelSelector=pods.selector):
+            async for page in api.pages(table.kind, limit=str(PAGE), labelSelector=table.selector):
                 version = page["metadata"]["resourceVersion"]
-                for body in page["items"]:
-                    pods.see_if_newer(body)
+                for body in page.pop("items"):
+                    _see(table, body)
             store.relisted.set()
             while True:
-                version = await _apply_events(api, pods, version)
+                version = await _apply_events(api, table, version)
                 await asyncio.sleep(0.1)
         except ApiError as error:
             if error.status != 410:  # the watch cannot resume where it stopped
-                log.warning("Cannot watch agent pods: %s", error)
+                log.warning("Cannot watch %s: %s", table.kind.plural, error)
             await asyncio.sleep(1)
 
 
@@ -80,8 +81,15 @@ async def _apply_events(api: Kube, table: Table[Any], version: str) -> str:
             if event == "DELETED":
                 table.forget(body["metadata"]["name"], body["metadata"]["uid"])
             elif event != "BOOKMARK":
-                table.see_if_newer(body)
+                _see(table, body)
     return version
+
+
+def _see(table: Table[Any], body: Json) -> None:
+    try:
+        table.see_if_newer(body)
+    except Exception:  # one odd object must not stop the watch
+        log.exception("Cannot read %s %s.", table.kind.plural, body["metadata"]["name"])
 
 
 async def until_filled(api: Kube, store: Store) -> None:
@@ -143,7 +151,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True
     settings.process.ultimate_exiting_timeout = None
     settings.networking.error_backoffs = itertools.repeat(1)  # the Lease decides when an outage is too long
-    settings.watching.chunk_size = 50
+    settings.watching.chunk_size = PAGE
     settings.queueing.idle_timeout = 0.01  # a worker holds its whole object for this long
     return settings
 
