@@ -30,6 +30,7 @@ from gpuhealth_operator.watchers import Watchers
 log = logging.getLogger(__name__)
 
 ROUNDS = 4  # a conviction takes two: its place and its taint, then the record of that
+SHORTEST_PAUSE_S = 0.05
 LONGEST_PAUSE_S = 1  # how late a change may be noticed
 LONGEST_REST_S = 5  # how late a deadline may be noticed
 UNSETTLED_S = 10  # how long a status waits for the Nodes to match it
@@ -85,6 +86,7 @@ class Controller:
         try:
             while True:
                 self._store.changed.clear()
+                self._runs.stalled.clear()
                 errors = self._writer.errors
                 try:
                     await self._reconcile()
@@ -98,7 +100,11 @@ class Controller:
 
     async def _rest(self, after_error: bool) -> None:
         """In proportion to what a pass costs, so that deciding leaves most of the CPU to the runs."""
-        await asyncio.sleep(1 if after_error else min(0.05 + 4 * self._decide_cpu_s, LONGEST_PAUSE_S))
+        await asyncio.sleep(1 if after_error else SHORTEST_PAUSE_S)
+        if not after_error:
+            with suppress(TimeoutError):
+                pause_s = min(4 * self._decide_cpu_s, LONGEST_PAUSE_S - SHORTEST_PAUSE_S)
+                await asyncio.wait_for(self._runs.stalled.wait(), pause_s)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._store.changed.wait(), min(0.5 + 45 * self._decide_cpu_s, LONGEST_REST_S))
 

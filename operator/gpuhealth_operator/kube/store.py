@@ -50,7 +50,8 @@ class StoredCheck:
     name: str
     uid: str
     version: str = field(compare=False)
-    check: Check
+    check: Check = field(compare=False)
+    without_step: Check  # what is compared: storing the step that a run has reached is no reason for another pass
     spec_error: str | None = None
 
     @classmethod
@@ -65,7 +66,14 @@ class StoredCheck:
             check.spec = Check.model_validate({"metadata": check.metadata, "spec": body.get("spec", {})}).spec
         except ValidationError as invalid:
             error = problems_in(invalid)
-        return cls(check.name, check.metadata.uid, check.metadata.resource_version, check, error)
+        return cls(check.name, check.metadata.uid, check.metadata.resource_version, check, _without_step(check), error)
+
+
+def _without_step(check: Check) -> Check:
+    run = check.status.current_run
+    status = check.status.model_copy(update={"current_run": run and run.model_copy(update={"step": ""})})
+    metadata = check.metadata.model_copy(update={"resource_version": ""})
+    return check.model_copy(update={"metadata": metadata, "status": status})
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +172,7 @@ class Table(Generic[Item]):
     ) -> None:
         self.kind, self.parse, self.selector = kind, parse, selector
         self.items: dict[str, Item] = {}
-        self._changed = changed
+        self.on_change: Callable[[Item], None] = lambda _: changed.set()  # also with an item that has gone
         self._deleted: deque[str] = deque(maxlen=256)  # the answer to a write may come after the deletion's event
 
     def is_newer(self, metadata: Json) -> bool:
@@ -176,7 +184,7 @@ class Table(Generic[Item]):
         if (known is None or int(item.version) > int(known.version)) and item.uid not in self._deleted:
             self.items[item.name] = item
             if item != known:
-                self._changed.set()
+                self.on_change(item)
         return item
 
     def see(self, body: Json) -> Item:
@@ -191,7 +199,7 @@ class Table(Generic[Item]):
         self._deleted.append(uid)
         if (known := self.items.get(name)) and known.uid == uid:
             del self.items[name]
-            self._changed.set()
+            self.on_change(known)
 
     async def compare_with(self, api: kube.Kube) -> dict[str, str]:
         """Forgets what has gone: the list that follows a gap in a watch says nothing of what it lacks.

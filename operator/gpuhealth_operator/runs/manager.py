@@ -49,6 +49,8 @@ class Runs:
         self._api, self._store, self._occupancy, self._agent = api, store, occupancy, agent
         self._active: dict[str, ActiveRun] = {}  # by the check's uid
         self._rng = random.Random()
+        self.stalled = asyncio.Event()  # a check can make no progress until the next pass
+        store.pods.on_change = self._pod_changed
 
     def taken_at(self) -> dict[str, float]:
         """The nodes that runs are using, partners first."""
@@ -101,6 +103,7 @@ class Runs:
             if not self._is_over(active):
                 return RunState(active.run.progress)
             self._drop(uid)
+            self.stalled.set()
             return RunState(None, active.run.outcome or RunOutcome.ABANDONED, time.time() - active.run.began)
         if due and (run := self._next_run(request, cluster, due)):
             self._active[uid] = ActiveRun(run)
@@ -115,6 +118,7 @@ class Runs:
                 "Run %s of check %s starts on %d nodes.", active.run.id, request.name, len(active.run.participants)
             )
             active.task = asyncio.create_task(active.run.execute(self._store, self._agent))
+            active.task.add_done_callback(lambda _: self.stalled.set())
         elif active and active.run.id in recorded and not active.recorded_at:
             log.info("Run %s of check %s ended: %s.", active.run.id, request.name, active.run.outcome)
             active.recorded_at, active.run.node_runs, active.run.doubted = time.monotonic(), {}, []
@@ -134,6 +138,18 @@ class Runs:
         for uid in list(self._active):
             self._drop(uid)
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _pod_changed(self, pod: AgentPod) -> None:
+        """Asks for a pass only if there is something for it to do. A run follows the pods that it uses by itself."""
+        active = next((each for each in self._active.values() if each.run.id == pod.run), None)
+        participant = active.run.participants.get(pod.node) if active else None
+        if not (active and participant) or participant.released or participant.pod != pod.name:
+            self._store.changed.set()
+        elif self._is_over(active):
+            self._store.changed.set()
+            self.stalled.set()
+        elif active.recorded_at and not pod.deleted and pod.name in self._store.pods.items:
+            self._store.changed.set()  # it came too late to be deleted with the others
 
     def _drop(self, uid: str) -> None:
         if task := self._active.pop(uid).task:
