@@ -21,7 +21,8 @@ def faults(node: str, probe: Probe, report: NodeReport, inventory: Inventory | N
     if report.inventory is not None:
         found += inventory_faults(about, inventory)
     for rank in report.ranks:
-        found += matrix_faults(about, rank.peer_copies, inventory)
+        if rank.peer_copies:
+            found += matrix_faults(about, rank.peer_copies, inventory)
         where = about if rank.gpu is None else about.narrowed(inventory.gpu(rank.gpu).part())
         if rank.gpu is not None and rank.under_load is not None:
             gpu = inventory.gpu(rank.gpu)

@@ -78,7 +78,7 @@ class Node:
         )
 
     def has_taint(self, key: str) -> bool:
-        return any(taint["key"] == key for taint in self.taints)
+        return bool(self.taints) and any(taint["key"] == key for taint in self.taints)
 
     def shows(self, condition: str, status: str = "True") -> NodeCondition | None:
         found = self.conditions.get(condition)

@@ -102,7 +102,8 @@ class Occupancy:
         now = time.time()
         horizon = min([now, *taken_at.values()]) - self._patience_s  # what happened before this no longer matters
         self._note_occupied(now, horizon)
-        waiting = self._waiting(horizon)
+        if not (waiting := self._waiting(horizon)):
+            return {name: name in self._occupied for name in nodes}
 
         # A gang that could not start may be able to, once another node that it can use has emptied.
         freed = sorted(((when, name) for name, when in self._freed_at.items() if name in nodes), reverse=True)

@@ -174,7 +174,10 @@ class NodeHealthStatus(Stored):
         return next((each for each in (*self.releases, *self.cleared) if fault.id in each.faults), None)
 
     def entry(self, check: str) -> CheckEntry | None:
-        return next((entry for entry in self.checks if entry.check == check), None)
+        for entry in self.checks:  # a generator would double the cost, which each pass pays for every node
+            if entry.check == check:
+                return entry
+        return None
 
 
 class NodeHealth(Resource):

@@ -24,6 +24,8 @@ def with_holds(
 ) -> dict[str, NodeHealthStatus]:
     """The records in which this check's hold changes. A test ends a hold too, by replacing the entry."""
     policy = request.spec.hold if request.is_active else None
+    if not policy and not any(entry.hold for record in records.values() for entry in record.checks):
+        return {}
     entries = {name: entry for name in request.nodes & records.keys() if (entry := request.entry(records[name]))}
     tainted = {name for name in entries if nodes[name].has_taint(names.HOLD_TAINT)}
     holds = {name: entry.hold for name, entry in entries.items() if entry.hold and entry.hold.until > now}

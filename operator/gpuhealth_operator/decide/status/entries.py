@@ -10,6 +10,7 @@ from gpuhealth_operator.decide.scheduling.requests import CheckRequest
 from gpuhealth_operator.decide.status.limits import bounded
 
 HISTORY = 5
+_RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
 def new_entry(request: CheckRequest) -> CheckEntry:
@@ -84,4 +85,4 @@ def with_overall_verdict(record: NodeHealthStatus) -> NodeHealthStatus:
 
 
 def verdict_rank(verdict: Verdict | None) -> int:
-    return list(Verdict).index(verdict) if verdict else -1
+    return _RANKS[verdict] if verdict else -1
