@@ -56,33 +56,40 @@ async def watch(api: Kube, store: Store, namespace: str) -> None:
 
 
 async def follow(api: Kube, store: Store, table: Table[Any]) -> None:
-    """Until cancelled. For the kinds that a run changes for every node: kopf takes over a millisecond for an event."""
+    """For the kinds that a run changes for every node, since kopf takes over a millisecond for an event.
+
+    Runs until cancelled, or until the kind's CRD has gone.
+    """
+    version = ""
     while True:
         try:
-            async for page in api.pages(table.kind, limit=str(PAGE), labelSelector=table.selector):
-                version = page["metadata"]["resourceVersion"]
-                for body in page.pop("items"):
-                    _see(table, body)
-            store.relisted.set()
-            while True:
-                version = await _apply_events(api, table, version)
-                await asyncio.sleep(0.1)
+            if not version:
+                version = await _list(api, table)
+                store.relisted.set()
+            async with api.watch(table.kind, resourceVersion=version, labelSelector=table.selector) as events:
+                async for event, body in events:
+                    version = body["metadata"]["resourceVersion"]
+                    if event == "DELETED":
+                        table.forget(body["metadata"]["name"], body["metadata"]["uid"])
+                    elif event != "BOOKMARK":
+                        _see(table, body)
+            await asyncio.sleep(0.1)
         except ApiError as error:
+            if error.status == 404:
+                raise
             if error.status != 410:  # the watch cannot resume where it stopped
                 log.warning("Cannot watch %s: %s", table.kind.plural, error)
+            if error.status not in (0, 429):  # a lost connection or a busy server is no reason to list a whole fleet
+                version = ""
             await asyncio.sleep(1)
 
 
-async def _apply_events(api: Kube, table: Table[Any], version: str) -> str:
-    """Returns the version from which the next watch resumes."""
-    async with api.watch(table.kind, resourceVersion=version, labelSelector=table.selector) as events:
-        async for event, body in events:
-            version = body["metadata"]["resourceVersion"]
-            if event == "DELETED":
-                table.forget(body["metadata"]["name"], body["metadata"]["uid"])
-            elif event != "BOOKMARK":
-                _see(table, body)
-    return version
+async def _list(api: Kube, table: Table[Any]) -> str:
+    """Returns the version from which a watch starts."""
+    async for page in api.pages(table.kind, limit=str(PAGE), labelSelector=table.selector):
+        for body in page.pop("items"):
+            _see(table, body)
+    return str(page["metadata"]["resourceVersion"])
 
 
 def _see(table: Table[Any], body: Json) -> None:
