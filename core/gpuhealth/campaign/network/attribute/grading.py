@@ -39,9 +39,12 @@ class Rail:
         self.positions = positions  # more than one where rails were graded alike
         self.good: set[str] = set()  # did well with somebody
         self.troubled: set[str] = set()  # did badly with somebody
+        slow = Grade.SLOW
         for result, grade in zip(history.results, grades, strict=True):
             if grade:
-                (self.good if grade > Grade.SLOW else self.troubled).update((result.test.a, result.test.b))
+                nodes = self.good if grade > slow else self.troubled
+                nodes.add(result.test.a)
+                nodes.add(result.test.b)
         self._entries: dict[str, list[GradedResult]] = {}
         self._within_rack: dict[str, list[GradedResult]] = {}
         self.outages: Mapping[str, Sequence[GradedResult]] = {}  # that have ended, and are left out of the grades
@@ -54,13 +57,16 @@ class Rail:
             self.history, [Grade.ABSENT if id(each) in gone else grade for each, grade in results], self.positions
         )
         rail.outages, rail.whole = outages, self
+        changed = outages.keys() | {entry.partner for outage in outages.values() for entry in outage}
+        rail._entries = {node: entries for node, entries in self._entries.items() if node not in changed}
         return rail
 
     @cached_property
     def good_across_racks(self) -> dict[str, None]:
         """Those that did well with another rack, as an ordered set."""
-        crossed = (t for t, grade in zip(self.history.results, self.grades, strict=True) if grade > Grade.SLOW)
-        return {node: None for result in crossed if result.across_racks for node in (result.test.a, result.test.b)}
+        graded = zip(self.history.results, self.grades, strict=True)
+        crossed = (result.test for result, grade in graded if result.across_racks and grade > Grade.SLOW)
+        return {node: None for test in crossed for node in (test.a, test.b)}
 
     def entries(self, node: str) -> list[GradedResult]:
         if node not in self._entries:
