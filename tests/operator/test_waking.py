@@ -1,5 +1,6 @@
 """A pass reads the whole fleet, so only a change that gives it something to do asks for one."""
 
+import asyncio
 import itertools
 from dataclasses import replace
 
@@ -68,6 +69,14 @@ async def test_the_next_run_waits_for_no_pause_once_the_last_pod_has_gone(runnin
     running.runs.stalled.clear()
     assert (await running.reconcile()).current is None
     assert running.runs.stalled.is_set()
+
+
+async def test_a_run_that_is_recorded_with_no_pod_left_asks_for_a_pass(running):
+    await running.start()
+    assert not any(running.wakes(node, gone=True) for node in running.participants)
+    running.active.task = asyncio.current_task()
+    running.runs.status_written(running.active.run.request, {running.active.run.id})
+    assert running.store.changed.is_set()
 
 
 def test_a_stored_step_is_kept_but_asks_for_no_pass(running):

@@ -122,6 +122,8 @@ class Runs:
         elif active and active.run.id in recorded and not active.recorded_at:
             log.info("Run %s of check %s ended: %s.", active.run.id, request.name, active.run.outcome)
             active.recorded_at, active.run.node_runs, active.run.doubted = time.monotonic(), {}, []
+            if self._is_over(active):  # it has no pod whose end would ask for the next pass
+                self._store.changed.set()
 
     def unwanted_pods(self) -> list[AgentPod]:
         unrecorded = [active for active in self._active.values() if not active.recorded_at]
