@@ -8,8 +8,9 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpuhealth_operator.api import names
 from gpuhealth_operator.api.fields import Json
@@ -136,6 +137,7 @@ class Writer:
             send = self._api.replace if stored else self._api.create
             known = stored or StoredHistory(name, "", "0", history, {})
             await self._write(table, known, send(table.kind, body | {"status": history.to_json()}))
+            _share_status(table, name, history)
 
     async def save_status(self, check: Check, status: CheckStatus, now: datetime) -> None:
         if status == check.status:
@@ -210,6 +212,7 @@ class Writer:
         else:
             request = self._api.create(kube.NODE_HEALTHS, body | {"status": record.to_json()})
         await self._write(self._store.records, stored or node, request)
+        _share_status(self._store.records, node.name, record)
 
     async def _write(
         self, table: Table[Stored], known: Versioned, request: Awaitable[Json | None], gone: bool = False
@@ -250,3 +253,9 @@ class Writer:
                 await self._api.create(kube.EVENTS, body)
             except kube.ApiError as error:
                 log.warning("Cannot post an Event: %s", error)
+
+
+def _share_status(table: Table[Any], name: str, decided: NodeHealthStatus | HistoryStatus) -> None:
+    """The decision is held until all its writes end. When a whole fleet fails, equal copies would set the peak."""
+    if (stored := table.items.get(name)) and stored.status == decided:
+        table.items[name] = replace(stored, status=decided)
