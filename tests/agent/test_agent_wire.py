@@ -1,8 +1,10 @@
 """The server and the client against each other, and each against a peer that misbehaves. No rank runs here."""
 
 import asyncio
+import gc
 import gzip
 import json
+import weakref
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import aiohttp
@@ -202,3 +204,14 @@ async def test_many_agents_are_served_at_once():
         assert not await fleet.wait_ready()
         pairs = await asyncio.gather(*(fleet.collective(collective(names[n : n + 2])) for n in range(0, 200, 2)))
     assert sum(report.ok for pair in pairs for report in pair.values()) == len(stub.requests) == 200
+
+
+async def test_a_collective_leaves_no_cycle_that_keeps_its_reports_in_memory():
+    async with serving(Stub()) as (fleet, _, _):
+        gc.disable()
+        try:
+            report = weakref.ref((await asyncio.create_task(fleet.collective(collective("a"))))["a"])
+            await asyncio.sleep(0.01)  # the loop lets go of the task that woke us
+            assert report() is None
+        finally:
+            gc.enable()

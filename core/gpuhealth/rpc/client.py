@@ -4,16 +4,18 @@ import asyncio
 import socket
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Self, TypeVar
 
 import aiohttp
 
+from gpuhealth.rpc.collective import CollectiveCall
 from gpuhealth.rpc.connection import RETRY_PAUSE_S, AgentAddress, AgentUnavailable, AgentUnreachable, Connection
 from gpuhealth.rpc.protocol import CollectiveRequest, LocalRequest, NodeReport, Reach
 from gpuhealth.rpc.reach import REACH_S, try_connection
-from gpuhealth.rpc.wire import About, JobRequest, JobStatus, ReachReply, ReachRequest, Rendezvous, Stop, leader_of
+from gpuhealth.rpc.wire import About, JobRequest, JobStatus, ReachReply, ReachRequest, Stop
 
 T = TypeVar("T")
 
@@ -89,54 +91,8 @@ class HttpFleet:
     async def collective(
         self, request: CollectiveRequest, give_up: asyncio.Event | None = None
     ) -> dict[str, NodeReport]:
-        job, leader, began = uuid.uuid4().hex, leader_of(request), time.monotonic()
-        runs: dict[str, asyncio.Task[NodeReport]] = {}
-        stops_sent: list[Stop] = []
-
-        def stop_all(stop: Stop) -> None:
-            for node in request.gpus:
-                if node not in runs or not runs[node].done():
-                    self._stop(job, node, stop)
-
-        def start(node: str, rendezvous: Rendezvous | None) -> None:
-            # All nodes' deadlines fall together, or the ranks killed first would look like crashes to the rest.
-            left = max(request.deadline_s - (time.monotonic() - began), 0.001)
-            job_request = JobRequest(
-                node=node,
-                request=request.model_copy(update={"deadline_s": left}) if rendezvous else request,
-                rendezvous=rendezvous,
-                partner_host=self._partner_host(request, node),
-            )
-            runs[node] = group.create_task(run_on_node(job_request))
-
-        def on_status(status: JobStatus) -> None:
-            if status.rendezvous or (status.report and not status.report.unavailable):
-                for node in request.gpus.keys() - runs.keys():
-                    start(node, status.rendezvous)
-            for stop in _stops_to_send(status, stops_sent):
-                stop_all(stop)
-
-        async def run_on_node(job_request: JobRequest) -> NodeReport:
-            report = await self._run(job, job_request, on_status)
-            if report.unavailable and len(runs) > 1:
-                stop_all(Stop())
-            return report
-
-        async def stop_when_given_up() -> None:
-            await (give_up or asyncio.Event()).wait()
-            stop_all(Stop(overdue=True))
-
-        async with asyncio.TaskGroup() as group:
-            start(leader, None)
-            watcher = asyncio.create_task(stop_when_given_up())
-            try:
-                await runs[leader]
-                await asyncio.wait(runs.values())
-            finally:
-                watcher.cancel()
-        # The others were not at fault and did not run: no ranks, and nothing against their agents.
-        # Popped, because the functions above refer to each other and would keep the reports until a collection.
-        return {node: runs.pop(node).result() if node in runs else NodeReport() for node in request.gpus}
+        job, hosts = uuid.uuid4().hex, {node: self._partner_host(request, node) for node in request.gpus}
+        return await CollectiveCall(request, hosts, partial(self._run, job), partial(self._stop, job)).reports(give_up)
 
     async def reach(self, node: str | None, peer: str) -> Reach:
         """Whether `node`, or with None this process, can reach the address of `peer`'s agent."""
@@ -236,15 +192,6 @@ class HttpFleet:
             for node, connection in self._connections.items():
                 if time.monotonic() - connection.last_call > self._keepalive_s * 0.75 and node not in self._lost:
                     self._call_in_background(node, lambda to: to.call("GET", "/about", About))
-
-
-def _stops_to_send(status: JobStatus, sent: list[Stop]) -> Iterator[Stop]:
-    """For the failures that the other nodes have not been told of. Adds them to `sent`."""
-    for cause_known, failed in ((True, status.cause_known), (False, status.failed)):
-        told = {each for stop in sent if stop.cause_known or not cause_known for each in stop.communicators or ()}
-        if untold := set(failed) - told:
-            sent.append(Stop(communicators=sorted(untold), cause_known=cause_known))
-            yield sent[-1]
 
 
 async def _resolved(agent: AgentAddress) -> ReachRequest:
