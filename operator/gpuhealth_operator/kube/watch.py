@@ -21,6 +21,8 @@ from gpuhealth_operator.kube.store import Store, Table
 log = logging.getLogger(__name__)
 
 COMPARE_EVERY_S = 120
+# A lost connection, a refusal or a busy server says nothing against our version, and is no reason to list a fleet.
+RESUMABLE = (0, 401, 403, 404, 429, 502, 503)
 PAGE = 50  # of whole objects: a record or a Node can take 100 KiB once it is parsed
 
 
@@ -58,7 +60,7 @@ async def watch(api: Kube, store: Store, namespace: str) -> None:
 async def follow(api: Kube, store: Store, table: Table[Any]) -> None:
     """For the kinds that a run changes for every node, since kopf takes over a millisecond for an event.
 
-    Runs until cancelled, or until the kind's CRD has gone.
+    Runs until cancelled, or until the records' CRD has gone.
     """
     version = ""
     while True:
@@ -75,11 +77,11 @@ async def follow(api: Kube, store: Store, table: Table[Any]) -> None:
                         _see(table, body)
             await asyncio.sleep(0.1)
         except ApiError as error:
-            if error.status == 404:
+            if error.status == 404 and table is store.records:
                 raise
             if error.status != 410:  # the watch cannot resume where it stopped
                 log.warning("Cannot watch %s: %s", table.kind.plural, error)
-            if error.status not in (0, 429):  # a lost connection or a busy server is no reason to list a whole fleet
+            if error.status not in RESUMABLE:
                 version = ""
             await asyncio.sleep(1)
 
