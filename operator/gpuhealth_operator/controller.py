@@ -100,10 +100,12 @@ class Controller:
 
     async def _rest(self, after_error: bool) -> None:
         """In proportion to what a pass costs, so that deciding leaves most of the CPU to the runs."""
-        await asyncio.sleep(1 if after_error else SHORTEST_PAUSE_S)
-        if not after_error:
+        if after_error:
+            await asyncio.sleep(1)
+        else:
+            await asyncio.sleep(SHORTEST_PAUSE_S)
+            pause_s = min(4 * self._decide_cpu_s, LONGEST_PAUSE_S - SHORTEST_PAUSE_S)
             with suppress(TimeoutError):
-                pause_s = min(4 * self._decide_cpu_s, LONGEST_PAUSE_S - SHORTEST_PAUSE_S)
                 await asyncio.wait_for(self._runs.stalled.wait(), pause_s)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._store.changed.wait(), min(0.5 + 45 * self._decide_cpu_s, LONGEST_REST_S))

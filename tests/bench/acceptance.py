@@ -117,15 +117,19 @@ async def sweep(table, launcher, operations, options):
     async with fleet_of(launcher, NODES, options.backend) as fleet:
         for _ in range(options.turns):
             for operation, seconds in (await our_sweep(fleet, operations, options.backend)).items():
-                sizes = [size for size in seconds if size >= min(LARGE, max(seconds))]
-                name, column = PROGRAMS[operation]
-                its = options.folder and nccl_tests(options.folder.resolve() / name, column, sizes, options.calls)
-                for size in sizes:
-                    for speeds, taken in ((ours, seconds), (theirs, its)):
-                        if taken:
-                            speeds[operation, size] += [bus_bandwidth(operation, size, taken[size], len(NODES)) / 1e9]
+                large = {size: each for size, each in seconds.items() if size >= min(LARGE, max(seconds))}
+                add_speeds(ours, operation, large)
+                if options.folder:
+                    name, column = PROGRAMS[operation]
+                    binary = options.folder.resolve() / name
+                    add_speeds(theirs, operation, nccl_tests(binary, column, large, options.calls))
     for operation, size in sorted(ours):
         compare(table, f"{operation}, {size >> 20} MiB", ours[operation, size], theirs[operation, size])
+
+
+def add_speeds(speeds, operation, seconds_by_size):
+    for size, seconds in seconds_by_size.items():
+        speeds[operation, size].append(bus_bandwidth(operation, size, seconds, len(NODES)) / 1e9)
 
 
 def compare(table, what, ours, theirs):
